@@ -176,3 +176,62 @@ def test_a_table_task_of_ones_own_must_know_its_patients_too():
         sites.stats(own)
     with raises("identifier"):
         umbel.simulate(own, overrides={"task.path": str(sites.files[0].with_name("patients.csv"))})
+
+
+def graded(seed, counts):
+    """A site's table with these counts of the grades I to IV, and with no grade for its other patients."""
+    grades = np.repeat(["I", "II", "III", "IV"], counts).tolist()
+    return patients(seed=seed).assign(grade=grades + [None] * (200 - len(grades)))
+
+
+def graded_sites(policy=None, north=(150, 38, 10, 2), others=(120, 40, 25, 15)):
+    frames = {"east": graded(0, others), "north": graded(1, north), "south": graded(2, others)}
+    frames["north"] = frames["north"].astype({"chol": float})
+    frames["north"].loc[:1, "chol"] = np.nan
+    keys = table_keys(["age", "chol", "grade", "disease"])
+    return provision(frames, CHOSEN | keys | (policy or {})), pd.concat(frames.values())
+
+
+def overall(sites):
+    return {each.name: each.described() for each in sites.stats(study()).overall}
+
+
+def test_masked_statistics_have_table_ones_counts_so_that_their_difference_shows_nothing():
+    sites, pooled = graded_sites()
+    found = overall(sites)
+    assert (found["grade"]["categories"], found["grade"]["withheld"]) == (pooled.grade.value_counts().to_dict(), 0)
+    assert found["chol"]["missing"] == 2
+    assert (found["chol"]["mean"], found["chol"]["std"]) == pytest.approx((pooled.chol.mean(), pooled.chol.std()))
+    outlines = [bytes(each) for each in sites.messages if b'"site":"north"' in bytes(each)]
+    assert outlines
+    for flagged in (b'"IV"', b'"hides_missing":true', b'"has_unnamed":true', b'"hidden_categories":["'):
+        assert not any(flagged in each for each in outlines)
+
+    # A repeat of earlier statistics has the same exact counts, or the difference would again be the hidden ones.
+    path = sites.files[1].with_name("patients.csv")
+    pd.read_csv(path).iloc[[0, 1, *range(3, 200)]].to_csv(path, index=False)
+    assert overall(sites)["grade"] == found["grade"] | {"outdated": True}
+
+
+def test_a_level_that_is_rare_in_the_whole_study_does_not_follow_from_the_masked_totals():
+    sites, _ = graded_sites(others=(120, 50, 30, 0))
+    grade = overall(sites)["grade"]
+    assert (grade["categories"], grade["withheld"]) == ({"I": 390, "II": 138}, 72)
+
+
+@pytest.mark.parametrize("north", [(150, 38, 10, 2), (154, 38, 4, 4)], ids=["one rare level", "two"])
+def test_in_the_clear_no_total_of_a_level_is_shown_that_lacks_a_sites_patients(north):
+    sites, pooled = graded_sites(IN_THE_CLEAR, north)
+    assert overall(sites)["grade"]["categories"] == pooled.grade.value_counts()[["I", "II"]].to_dict()
+    assert not any(b"unhidden" in bytes(each) for each in sites.messages)
+
+
+def test_with_the_default_masks_only_the_total_has_the_metrics_of_a_confusion_matrix():
+    run = provision().submit(study())
+    results = run.site_results()
+    of_counts = {"sensitivity", "specificity", "ppv", "npv", "f1"}
+    assert all(results["overall"]["metrics"][name]["value"] > 0 for name in of_counts)
+    for own in results["sites"].values():
+        assert "auroc" in own["metrics"]
+        assert not of_counts & own["metrics"].keys()
+    assert "gives no sensitivity" in (umbel.export(run.path, out="model") / "model_card.md").read_text()

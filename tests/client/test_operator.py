@@ -39,6 +39,7 @@ def test_nothing_is_read_or_sent_until_the_operator_has_approved_that_very_plan(
     weights = 16 * 4 + 4 + 4 * 2 + 2
     assert f"{weights} weights" in shown
     assert "privacy.noise_multiplier = 1.0" in shown
+    assert shown.endswith(f"umbel site --approve {request} {file}\n")
     first = float(re.search(r"becomes ([\d.]+) after 1 round", shown)[1])
     with raises("not-pending", "../pending", kind=umbel.UsageError):
         umbel.site(file, approve="../pending")

@@ -163,7 +163,8 @@ def site(
     elif identity:
         print(identity_line(read_site_file(site_file(Path(folder)))))
     elif pending:
-        print("\n\n".join(pending_requests(read_site_file(site_file(Path(folder))))) or "No run awaits approval.")
+        requests = pending_requests(read_site_file(site_file(Path(folder))), Path(folder))
+        print("\n\n".join(requests) or "No run awaits approval.")
     elif approve is not None:
         SiteOperator(site_file(Path(folder))).approve(approve)
     elif approved:

@@ -1,7 +1,9 @@
 """`umbel site --pending`, which tells a site's operator what each unapproved study would read, send and cost."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from rich.filesize import decimal
@@ -38,20 +40,29 @@ _SUBGROUPS = (
     "so which subgroups a score belongs to"
 )
 # The entries of `policy.figures` that get no line of their own.
-_OTHER_FACTS: tuple[Fact, ...] = ("examples", "loss", "cosine", "adaptation")
+_OTHER_FACTS: dict[Fact, str] = {
+    "examples": "the number of training examples",
+    "loss": "the training loss",
+    "cosine": "how well a compressed update matches the true one",
+    "adaptation": "the scores of `umbel site --adapt`",
+}
 _FEW_RECORDS = 32  # the operator is warned if an update comes from fewer records than this
 
 
-def pending_requests(settings: SiteSettings) -> list[str]:
+def pending_requests(settings: SiteSettings, folder: Path) -> list[str]:
     """Return a paragraph of text for each study that awaits this site's approval, for the operator to read.
 
     The paragraph ends with the command that approves the study, or with the reason why the site's file refuses it.
+    `folder` is the site as the operator has named it, for that command.
     """
     import_from(settings.import_path)
     paragraphs = []
     for request, study in Approvals(settings.state_path).pending().items():
         try:
-            lines = [*_describe(study, settings), ("approve", f"umbel site --approve {request}")]
+            lines = [
+                *_describe(study, settings),
+                ("approve", f"umbel site --approve {request} {shlex.quote(str(folder))}"),
+            ]
         except (Refusal, UsageError) as error:
             lines = [("run", study.plan.run), ("refused", str(error))]
         paragraphs.append("\n".join(f"{subject:<9} {_terminal_safe(words)}" for subject, words in lines))
@@ -88,11 +99,13 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
             yield "setting", f"{key} = {value}"
     least = settings.policy.min_cell_size
     disclosure = Disclosure(settings.policy, plan)
+    form = sum_mode(plan).form
     if isinstance(task, TableTask) and disclosure.allows("statistics") and not plan.external:
         yield "sends", f"statistics of those columns, each from at least {least} patients"
+        if disclosure.least_in_sums < least:
+            yield "sends", f"their counts of categories and missing cells, also from fewer patients, {form}"
     if isinstance(task, TableTask) and privacy_of(plan).lets_leave("statistics") and not plan.external:
         yield "sends", "the codes of the table's findings, with their columns' names"
-    form = sum_mode(plan).form
     if isinstance(task, HasCohort) and disclosure.allows("statistics"):
         yield from _cohort(task.cohort_design(), least, disclosure.least_in_sums, form)
     if plan.query:
@@ -112,7 +125,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
             yield "sends", f"the same for each value of {', '.join(task.subgroups)}, {form}. {_SUBGROUPS}"
         if not plan.external:
             yield "sends", f"if asked, sums of how two models differ on the same test patients, {form}"
-    yield "also", ", ".join(fact for fact in _OTHER_FACTS if disclosure.allows(fact)) or "nothing"
+    yield "also", "; ".join(words for fact, words in _OTHER_FACTS.items() if disclosure.allows(fact)) or "nothing"
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):
         yield "risk", risk

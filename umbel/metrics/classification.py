@@ -25,8 +25,8 @@ _CALIBRATION = "classification/calibration"
 _F1 = "classification/f1"
 _HISTOGRAM = "classification/histogram"
 _CALIBRATION_BINS = 10
-_OF_CONFUSION = ("f1", "sensitivity", "specificity", "ppv", "npv")
-OF_DECISIONS = ("accuracy", *_OF_CONFUSION)  # with two classes, the metrics that depend on the decision threshold
+OF_CONFUSION = ("f1", "sensitivity", "specificity", "ppv", "npv")  # ratios of a confusion matrix's four cells
+OF_DECISIONS = ("accuracy", *OF_CONFUSION)  # with two classes, the metrics that depend on the decision threshold
 USUAL_THRESHOLD = 0.5
 _LIMIT = 32.0  # log odds beyond this count as equal in the histogram and in the calibration
 LEVELS = 4
@@ -106,7 +106,7 @@ class Predictions(Terms):
         safe = copy.copy(self)
         if self._classes == 2:
             if "mean/f1" in self.columns and rule.has_small_cell(2 * self.labels + self._guesses):
-                safe.withheld += (Withheld(tuple(f"mean/{name}" for name in _OF_CONFUSION), _OF_CONFUSION, True),)
+                safe.withheld += (Withheld(tuple(f"mean/{name}" for name in OF_CONFUSION), OF_CONFUSION, True),)
         elif any(rule.has_small_cell(2 * classes + self._right) for classes in (self.labels, self._guesses)):
             safe.withheld += (Withheld((_F1,), ("f1",)),)
         # A threshold within a tenth cuts it in two, and the confusion matrix could be set against either part.

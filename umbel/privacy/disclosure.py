@@ -22,6 +22,7 @@ class Disclosure:
         least_in_sums: The fewest patients that the site must have scored in order to add to an evaluation's sums. It is
             1 where the policy pins the peers of a secure sum, since the server then sees only a total of several sites.
             Without a pinned roster the server could play all the peers itself.
+        hides_counts: Whether the site's own metrics must not show the counts that it adds to a masked total.
     """
 
     def __init__(self, policy: "Policy", plan: SharedConfig | None) -> None:
@@ -29,6 +30,7 @@ class Disclosure:
         self._privacy = None if plan is None else privacy_of(plan)
         self._masked = plan is not None and plan.secure_aggregation.enabled
         self.least_in_sums = 1 if self._masked and policy.secure_aggregation else policy.min_cell_size
+        self.hides_counts = self._masked and policy.min_cell_size > 1
 
     def allows(self, fact: Fact) -> bool:
         """Return whether the site may send a kind of information, such as its loss, at all: masked or not."""
@@ -60,6 +62,6 @@ class Disclosure:
         An exact ratio, such as an accuracy, reveals its numerator and denominator. The server could subtract those of
         the large sites from a masked total, and so get the counts of a site that is too small to report its own.
         """
-        if not self._masked or self._policy.min_cell_size == 1 or not math.isfinite(score):
+        if not self.hides_counts or not math.isfinite(score):
             return score
         return round(score, 2) if 0.1 <= abs(score) <= 1 else float(f"{score:.2g}")

@@ -7,8 +7,8 @@ with `ScoreSums`. `ScoreSpreads` gives the pooled metrics their intervals.
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
 from typing import Annotated, ClassVar, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ from umbel.common.wire.details import Details
 from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import alike, decode_outline, encode_outline, encode_tensors, read_tensors
 from umbel.metrics import Scores, Sums, as_scores, intervals_of, patients_of, spread_shapes, spread_sums_of
+from umbel.metrics.classification import OF_CONFUSION
 from umbel.privacy.ledger import Void
 from umbel.queries.threshold import take_threshold
 from umbel.tasks.base import Data
@@ -76,6 +77,12 @@ class Scored(NamedTuple):
     def sums(self, split: str) -> Sums:
         """Return the totals that the metrics are computed from, keyed as "SPLIT/NAME", or {} if they are withheld."""
         return {f"{split}/{name}": total for name, total in self.scores.sums().items()} if self.adds else {}
+
+    def causes(self) -> dict[str, str]:
+        """Return why each of the site's own metrics that is NaN has no value."""
+        if isinstance(self.told, Scores):
+            return self.told.causes
+        return {name: least_sizes.RARE_CLASS for name, value in self.told.items() if math.isnan(value)}
 
 
 class Evaluate(Query):
@@ -137,14 +144,15 @@ class Evaluate(Query):
             if not told:
                 continue
             counts[split] = len(indices)
-            metrics |= {name: blurred(value) for name, value in prefixed(split, told).items()}
-            withheld = [name for name in told if math.isnan(told[name]) and told is not scores]
-            causes = scores.causes | dict.fromkeys(withheld, least_sizes.RARE_CLASS)
-            details.causes.update({f"{split}_{name}": cause for name, cause in causes.items()})
+            pooled_only = _pooled_only(session, request.site, told)
+            own = {name: value for name, value in told.items() if name not in pooled_only}
+            metrics |= {name: blurred(value) for name, value in prefixed(split, own).items()}
+            details.causes.update({f"{split}_{name}": cause for name, cause in scored.causes().items() if name in own})
             if cls.is_final and split == "test":
                 rescore = partial(evaluate_loaded, session, data)
                 for name, (low, high) in intervals_of(told, rescore, data, indices).items():
-                    details.intervals[f"test_{name}"] = blurred(low), blurred(high)
+                    if name in own:
+                        details.intervals[f"test_{name}"] = blurred(low), blurred(high)
         if not (metrics or (sums and session.run.disclosure.allows("scored_examples"))):
             raise Declined(Failure.TOO_FEW_PATIENTS if splits and session.policy.min_cell_size > 1 else Status.NO_DATA)
         parts = {
@@ -306,14 +314,33 @@ def _score_split(session: SiteSession, data: Data, indices: Indices) -> Scored:
     """Evaluate the loaded model on one split, and withhold any result that would describe too few patients."""
     disclosure = session.run.disclosure
     task = session.context.task
-    scores = evaluate_loaded(session, data, indices)
-    adds = least_sizes.may_add(task, scores, data, indices, least=disclosure.least_in_sums)
+    least = session.policy.min_cell_size
+    exact = scores = evaluate_loaded(session, data, indices)
+    without_small_cells = cache(partial(exact.without_small_cells, patients_of(data, indices)))
+    adds = least_sizes.may_add(task, exact, data, indices, least=disclosure.least_in_sums)
     if adds and disclosure.allows("scored_examples"):
-        if (safe := scores.without_small_cells(patients_of(data, indices), disclosure.least_in_sums)) is None:
-            return Scored(data, indices, scores, told={}, adds=False)
+        if (safe := without_small_cells(disclosure.least_in_sums)) is None:
+            return Scored(data, indices, exact, told={}, adds=False)
         scores = safe
-    told = least_sizes.tellable(task, scores, data, indices, least=session.policy.min_cell_size)
+    # The site's own metrics leave in the clear, so its least size holds for them even if their sums are masked.
+    told = least_sizes.tellable(task, exact, data, indices, least=least)
+    if told is exact:
+        told = without_small_cells(least) or {}
     return Scored(data, indices, scores, told, adds)
+
+
+def _pooled_only(session: SiteSession, site: str, told: Mapping[str, float]) -> Collection[str]:
+    """Return the metrics that the site sends only within a masked total, and not as its own.
+
+    Even when it is rounded, a sensitivity with its interval fits only one pair of counts. The server could subtract
+    each site's counts from the total, and so get those of a site that has withheld its own. One or two external sites
+    form no total, so they do send these metrics.
+    """
+    plan = session.plan
+    is_in_total = not plan.external or site in (plan.clients.sites or ())
+    if session.run.disclosure.hides_counts and is_in_total and "sensitivity" in told:
+        return OF_CONFUSION
+    return ()
 
 
 def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -> dict[str, tuple[Data, Indices]]:

@@ -56,9 +56,10 @@ class Describe(PlanQuery):
         run = request.host.admit_sent_plan(request)
         columns = own_columns(run, *own_table(run, site))
         request.host.keep_sent_plan(request)
+        outline = Description(site=site, columns=totals.outline(columns), least=run.settings.policy.min_cell_size)
         parts = {
             "introduction": introduction_of(request, run).encode(),
-            "outline": Description(site=site, columns=totals.outline(columns)).model_dump_json().encode(),
+            "outline": outline.model_dump_json().encode(),
             "columns": Description(site=site, columns=columns).model_dump_json().encode(),
         }
         return Answer(Contribution([site], parts), voids=Void.STATISTICS)
@@ -158,9 +159,15 @@ def own_columns(run: AdmittedRun, task: TableTask, data: Data, rows: Indices) ->
     if least_sizes.count(patients) < least:
         return []
     identifiers = task.identifier_columns(data)
-    columns = summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
-    path = _descriptions_path(run)
-    return columns if path is None else without_small_changes(path, columns, data, least)
+    frame = data.examples.iloc[rows]
+    columns = summarise(frame, identifiers, patients=patients, least=least, most=_MOST_CELLS, for_masked_total=True)
+    if path := _descriptions_path(run):
+        columns = without_small_changes(path, columns, data, least)
+    # Among pinned peers the site adds exact counts, as it does to Table 1. If one of those two totals lacked a few of
+    # its patients, their difference would be the count that the site has hidden.
+    if run.disclosure.least_in_sums == 1:
+        return columns
+    return [column.model_copy(update={"unhidden": None}) for column in columns]
 
 
 def differs_by_a_few(run: AdmittedRun, task: TableTask) -> bool:

@@ -102,7 +102,11 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
     chosen = [members[site] for site in sites]
     outlines = {site: described[site]["outline"].columns for site in sites}
     own = {site: described[site]["columns"].columns for site in sites if described[site]["columns"]}
-    overall = merged(own.values()) if len(own) == len(sites) else _masked_totals(asker, chosen, outlines)
+    if len(own) == len(sites):
+        overall = merged(own.values())
+    else:
+        least = max(described[site]["outline"].least for site in sites)
+        overall = [totals.without_small_rest(each, least) for each in _masked_totals(asker, chosen, outlines)]
     findings = []
     for query in (CheckTable(plan), CompareTable(overall)):
         _require_all(asker.ask(query, chosen, checks := Gathered()))

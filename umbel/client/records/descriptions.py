@@ -37,10 +37,11 @@ def without_small_changes(path: Path, columns: list[Column], data: Data, least: 
     fresh = {}
     for column, (key, now, changed) in zip(columns, _compared(stored, data, least), strict=True):
         if 0 < changed < least:
-            earlier = Column.model_validate_json(stored[key]["column"])
-            column = earlier.model_copy(update={"name": column.name, "outdated": True})
-        elif changed:
+            column = _stored_column(stored[key]).model_copy(update={"name": column.name, "outdated": True})
+        elif changed or (column.unhidden and "unhidden" not in stored[key]):
             fresh[key] = {"column": column.model_dump_json(), "patients": torch.from_numpy(now)}
+            if column.unhidden:
+                fresh[key]["unhidden"] = column.unhidden.model_dump_json()
         told.append(column)
     if fresh:
         with storage_errors():
@@ -61,6 +62,13 @@ def has_small_changes(path: Path, data: Data, least: int) -> bool:
     with storage_errors():
         stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}
     return any(0 < changed < least for _, _, changed in _compared(stored, data, least))
+
+
+def _stored_column(entry: State) -> Column:
+    column = Column.model_validate_json(entry["column"])
+    if "unhidden" not in entry:
+        return column
+    return column.model_copy(update={"unhidden": Column.model_validate_json(entry["unhidden"])})
 
 
 def _compared(stored: State, data: Data, least: int) -> Iterator[tuple[str, np.ndarray, int]]:

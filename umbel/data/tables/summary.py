@@ -1,5 +1,6 @@
 """The statistics that a site reports for each column of its table, and how they are merged across sites."""
 
+import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -45,9 +46,23 @@ class Column(Settings):
         default_factory=dict
     )  # the count of each label that is common enough to report
     hidden_categories: tuple[str, ...] = ()  # labels whose count omits a site that had to hide its own
+    has_unnamed: bool = False  # some labels are too rare to report, so a total over sites may lack patients of any
     hides_missing: bool = False  # a few missing cells are counted as filled
     hides_moments: bool = False  # a few patients differ from the commonest value, and are counted as having it
     outdated: bool = False  # these are earlier statistics, repeated because only a few patients have changed
+    # The same statistics with no count hidden, if any is. They go only into a masked total, so no dump includes them.
+    # A rare label can be a patient's name, so their `categories` are keyed by digests, which the site may store.
+    unhidden: "Column | None" = Field(None, exclude=True, repr=False)
+
+    def for_masked_total(self) -> "Column":
+        """Return the statistics with their exact counts, for a sum in which the server sees only the total."""
+        if self.unhidden is None:
+            return self
+        return self.unhidden.model_copy(update={"name": self.name, "outdated": self.outdated})
+
+    def count_of(self, label: str) -> int:
+        """Return a category's count, whether it is kept under its label or under the label's digest."""
+        return self.categories.get(label) or self.categories.get(_label_digest(label), 0)
 
     @property
     def std(self) -> float | None:
@@ -84,6 +99,7 @@ class Description(Settings):
 
     site: str = Field("", max_length=100)
     columns: list[Column] = Field(max_length=MAX_COLUMNS)
+    least: int = Field(1, ge=1, le=10**9)  # the site's `policy.min_cell_size`, which the totals' reader applies too
 
 
 def require_few_columns(count: int) -> None:
@@ -102,6 +118,7 @@ def summarise(
     patients: NDArray[np.int64] | None = None,
     least: int = 1,
     most: int | None = None,
+    for_masked_total: bool = False,
 ) -> list[Column]:
     """Return the statistics of each column of `frame`, leaving out whatever would expose a few patients.
 
@@ -111,9 +128,17 @@ def summarise(
         patients: Each row's patient. None means that each row is another patient.
         least: The fewest patients that a statistic may rest on.
         most: The most cells in a numeric column's histogram.
+        for_masked_total: Whether a column that hides a count also gets its exact counts, in `Column.unhidden`.
     """
     describer = _Describer(np.arange(len(frame)) if patients is None else patients, least, most)
-    return [describer.column(str(name), column, str(name) in identifiers) for name, column in frame.items()]
+    columns = []
+    for name, cells in frame.items():
+        is_identifier = str(name) in identifiers
+        column = describer.column(str(name), cells, is_identifier)
+        if for_masked_total and (unhidden := describer.unhidden(column, cells, is_identifier)):
+            column = column.model_copy(update={"unhidden": unhidden})
+        columns.append(column)
+    return columns
 
 
 def summarise_briefly(frame: Frame, identifiers: Collection[str] = ()) -> list[Column]:
@@ -176,6 +201,21 @@ class _Describer:
             return described(kind="text")
         return described(kind="category", **self._categories(codes, list(map(str, labels)), bool(hidden)))
 
+    def unhidden(self, told: Column, column: Series, is_identifier: bool) -> Column | None:
+        """Return the statistics `told` with exact counts, or None if they hide none. Moments keep their least size."""
+        filled = column.notna().to_numpy()
+        if not is_numeric(column):
+            if told.hides_missing or told.has_unnamed or (told.kind == "unknown" and filled.any()):
+                exact = _Describer(self._patients, 1, self._most).column(told.name, column, is_identifier)
+                counts = {_label_digest(label): count for label, count in exact.categories.items()}
+                return exact.model_copy(update={"categories": counts})
+        elif told.hides_missing:
+            numbers = self._numbers(column[filled].to_numpy(np.float64), self._patients[filled], hidden=0)
+            return Column(
+                name=told.name, kind="number", count=int(filled.sum()), missing=int((~filled).sum()), **numbers
+            )
+        return None
+
     def _are_few(self, patients: NDArray[np.int64]) -> bool:
         return self._least > 1 and 0 < len(np.unique(patients)) < self._least
 
@@ -227,10 +267,15 @@ class _Describer:
         counts = np.bincount(codes[codes >= 0], minlength=len(labels))
         reported = {labels[code]: int(counts[code]) for code in common}
         rest = ~np.isin(codes, common if hides_missing else [*common, -1])
+        found = {"categories": reported, "has_unnamed": len(common) < len(labels)}
         if not (reported and self._are_few(self._patients[rest])):
-            return {"categories": reported}
+            return found
         smallest = min(reported, key=reported.__getitem__)  # or subtraction from the total would expose the few others
-        return {"categories": reported | {smallest: 0}, "hidden_categories": (smallest,)}
+        return found | {"categories": reported | {smallest: 0}, "hidden_categories": (smallest,)}
+
+
+def _label_digest(label: str) -> str:
+    return hashlib.sha256(label.encode(errors="surrogatepass")).hexdigest()
 
 
 def _commonest(numbers: NDArray[Any]) -> float:
@@ -255,8 +300,11 @@ def _merged(parts: Sequence[Column]) -> Column:
     for part in parts:
         categories.update(part.categories)
     if kinds == {"category"} and len(categories) <= MAX_CATEGORIES:
-        hidden = tuple(sorted({label for part in parts for label in part.hidden_categories}))
-        return Column(**sizes, kind="category", categories=dict(sorted(categories.items())), hidden_categories=hidden)
+        hidden = {label for part in parts for label in part.hidden_categories}
+        # A site's unnamed labels may be any that it has not reported, so the totals of those could be too low.
+        hidden.update(*(categories.keys() - part.categories.keys() for part in parts if part.has_unnamed))
+        counts = dict(sorted(categories.items()))
+        return Column(**sizes, kind="category", categories=counts, hidden_categories=tuple(sorted(hidden)))
     if "identifier" in kinds:
         return Column(**sizes, kind="identifier")
     return Column(**sizes, kind="unknown" if not count else "mixed" if "number" in kinds else "text")

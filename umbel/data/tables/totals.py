@@ -14,18 +14,21 @@ from umbel.data.tables.summary import Column
 _PIECE_BITS = 48
 _PIECES = 7
 _ONE = 2 ** (2 * _PIECE_BITS)
-_WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments", "outdated"}
+_WHAT_IS_HIDDEN = {"hidden_categories", "has_unnamed", "hides_missing", "hides_moments", "outdated"}
 
 
 def outline(columns: Sequence[Column]) -> list[Column]:
-    """Return a table's column names, kinds and category labels with no real statistics, to lay out a secure sum."""
+    """Return a table's column names, kinds and category labels with no real statistics, to lay out a secure sum.
+
+    The labels are those that may be named. What it marks as hidden is what `pack` leaves out of the sum.
+    """
     return [
         Column(
             name=each.name,
             kind=each.kind,
             count=int(each.kind != "unknown"),
             categories=dict.fromkeys(each.categories, 1),
-            **each.model_dump(include=_WHAT_IS_HIDDEN),
+            **each.for_masked_total().model_dump(include=_WHAT_IS_HIDDEN),
         )
         for each in columns
     ]
@@ -42,6 +45,8 @@ def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.in
     profiles: list[int] = []
     for wanted in outlines:
         column = own.get(column_key(wanted.name), absent)
+        if (unhidden := column.for_masked_total()).kind == wanted.kind:
+            column = unhidden
         for number in _sums(column, wanted):
             rest = round(number * _ONE)
             for _ in range(_PIECES - 1):
@@ -79,9 +84,21 @@ def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]
     return columns
 
 
+def without_small_rest(column: Column, least: int) -> Column:
+    """Hide the smallest count of a total's categories if the unnamed ones have under `least` rows between them.
+
+    Their count would otherwise follow by subtraction. A site does the same before it sends statistics in the clear.
+    """
+    rest = column.count - sum(column.categories.values())
+    if column.hidden_categories or not column.categories or not 0 < rest < least:
+        return column
+    smallest = min(column.categories, key=column.categories.__getitem__)
+    return column.model_copy(update={"categories": column.categories | {smallest: 0}, "hidden_categories": (smallest,)})
+
+
 def _sums(column: Column, wanted: Column) -> Iterator[Fraction]:
     mean = Fraction(column.mean)
     yield from map(Fraction, (column.count, column.missing))
     yield mean * column.count
     yield Fraction(column.squares) + mean**2 * column.count
-    yield from (Fraction(column.categories.get(label, 0)) for label in wanted.categories)
+    yield from (Fraction(column.count_of(label)) for label in wanted.categories)

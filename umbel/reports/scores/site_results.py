@@ -92,6 +92,12 @@ def site_notes(results: Mapping[str, Any]) -> list[str]:
     """Return the footnotes to the table of each site's test scores, which say what is missing from it and why."""
     notes = _pooled_notes(results)
     covered = _pooled(results).get("sites", ())
+    told = {name for own in results["sites"].values() for name in own.get("metrics", {})}
+    if told and "sensitivity" in _pooled(results)["metrics"].keys() - told:
+        notes.append(
+            "With secure aggregation each site rounds its own metrics to two digits. It gives no sensitivity, "
+            "specificity, predictive value or F1 of its own, since those would show its counts."
+        )
     for site, own in results["sites"].items():
         if "note" in own and site in covered:
             notes.append(f"{site} is in the totals, and has no scores of its own here: {own['note']}.")
@@ -138,7 +144,9 @@ def site_sections(results: Mapping[str, Any], *, main_only: bool = False) -> tup
     if not results:
         return [], []
     header, rows = whole = site_table(results)
-    if main_only and (main := [name for name in MAIN_METRICS if name in results["summary"]]):
+    if main_only and (
+        main := [name for name in MAIN_METRICS if name in results["summary"] | _pooled(results)["metrics"]]
+    ):
         header, rows = site_table(results, main)
     lead = [f"The model of round {results['round']} on each site's own test examples, with 95% intervals."]
     if "threshold" in results:
