@@ -82,6 +82,16 @@ def test_a_site_leaves_the_preferred_method_only_for_a_clearly_better_one(result
     assert Scripted(results, **settings).chosen() == expected
 
 
+@pytest.mark.parametrize("matched", [True, False])
+def test_training_alone_does_not_win_merely_by_its_longer_training(matched):
+    barely_trained = {"rounds": 1, "train.lr": 0.05, "clients.count": 2, "clients.holdout": 0.4}
+    run = umbel.simulate("digits", overrides=barely_trained | {"simulation.engine": "local"})
+    only_fine_tuning = {"adapt.methods": ["fine-tune"]}
+    found = umbel.adapt(run, overrides=only_fine_tuning | ({} if matched else {"adapt.match_alone": False}))
+    assert all(site["chosen"] == "fine-tune" for site in found["sites"].values()) == matched
+    assert (found["means"]["fine-tune"] > found["means"]["alone"] - 0.03) == matched
+
+
 def test_more_rivals_need_a_larger_lead():
     results = {"global": right(10), "alone": right(14), "fine-tune": right(10)}
     assert Scripted(results, methods=["fine-tune"]).chosen() == "alone"

@@ -78,7 +78,8 @@ def test_the_keys_that_are_listed_as_unread_change_no_bit():
     timed = {"rounds": 2, "speed.latency": 1.0}
     keys = unread_keys(parse(Config, blobs(timed))) - {"faults.deviations", "adapt.methods"}
     fractions = ("train.gamma", "strategy.beta2", "adapt.distil_alpha", "adapt.significance")
-    odd = {key: 0.5 if key in fractions else 3 for key in keys} | {"train.milestones": [1], "adapt.prefer": "ewc"}
+    odd = {key: 0.5 if key in fractions else 3 for key in keys} | {"train.milestones": [1]}
+    odd |= {"adapt.prefer": "ewc", "adapt.match_alone": False}
     plain, other = simulate(timed), simulate(timed | odd)
     assert same_bits(weights(plain.folder), weights(other.folder))
     assert plain.metrics[-1]["clock"] == other.metrics[-1]["clock"]
@@ -89,6 +90,11 @@ def test_a_plugins_key_is_found_out_by_its_runs_while_the_rate_beside_it_is_tune
     (line,) = quick_study(tune=tune, table={"metric": "loss"})
     assert (line["train.lr"], "task.raising_groups" in line) == (0.3, False)
     assert line["notes"].startswith("task.raising_groups has no effect")
+
+
+def test_the_better_of_two_values_is_at_the_edge_too():
+    (line,) = quick_study(tune={"train.lr": [0.001, 0.3]}, table={"metric": "loss"})
+    assert "train.lr = 0.3 is at the edge" in line["notes"]
 
 
 def test_a_tie_on_validation_data_is_not_called_an_edge():

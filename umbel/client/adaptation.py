@@ -93,12 +93,21 @@ class Adaptation:
         first = self._trainer.first_site_only
         start = self._validated(weights, site_only or first)
         lr = self._context.config.train.lr
+        alone = self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr)
         for method in self._methods:
-            found: Candidate | None = start
-            if method == "alone":
-                found = self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr)
-            elif method != "global":
-                found = self._adapt(method, start, config.lr or lr / 5)
+            if method == "global":
+                found: Candidate | None = start
+            elif method == "alone":
+                found = alone
+            else:
+                found = self._adapt(method, start, config.epochs, config.lr or lr / 5)
+            # Training alone gets more epochs and a higher rate. From a weak global model that alone can give it the
+            # lead, and the site would wrongly conclude that it has gained nothing from joining.
+            is_behind = found and alone and alone.merit[0] > found.merit[0]
+            if found and is_behind and config.match_alone and method in config.methods[:1]:
+                longer = self._adapt(method, start, config.alone_epochs, lr)
+                if longer and longer.merit > found.merit:
+                    found = longer
             if found:
                 yield method, found
 
@@ -140,8 +149,7 @@ class Adaptation:
     def _test(self, candidate: Candidate) -> float:
         return self._score(candidate, self._share.test)[self._context.task.headline]
 
-    def _adapt(self, method: str, start: Candidate, lr: float) -> Candidate | None:
-        epochs = self._config.epochs
+    def _adapt(self, method: str, start: Candidate, epochs: int, lr: float) -> Candidate | None:
         context = self._context
         self._trainer.load(start.weights, start.site_only)
         if method == "freeze-base":

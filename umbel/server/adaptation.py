@@ -66,6 +66,8 @@ def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, transport: Transpor
     """
     with run.job("adapt"):
         checkpoint = adaptable(run)
+        if "distil" in evaluator.config.adapt.methods and not evaluator.context.task.has_logits():
+            logger.info("The method distil is left out, since it needs the task's method `logits`.")
         answers, failed = _ask(run, evaluator, transport, checkpoint)
         _publish(run, evaluator, checkpoint["round"], answers | failed)
         if failed:

@@ -405,6 +405,9 @@ class AdaptConfig(Settings):
     epochs: int = Field(5, ge=1, le=10_000, description="Of each method. The best on validation data is kept.")
     lr: float | None = Field(None, gt=0, le=1e6, description="The methods' rate. Unset: a fifth of `train.lr`.")
     alone_epochs: int = Field(20, ge=1, le=10_000, description="Of training alone, which is at `train.lr`.")
+    match_alone: bool = Field(
+        True, description="Where training alone leads, also give the first of `methods` as many epochs at that rate."
+    )
     ewc_lambda: float = Field(100.0, ge=0, description="`ewc`: the weight of the penalty.")
     fisher_examples: int = Field(200, ge=1, description="`ewc`: examples behind the Fisher diagonal.")
     distil_alpha: float = Field(0.95, ge=0, le=1, description="`distil`: the weight of the global model's scores.")

@@ -30,7 +30,8 @@ _FORMER_SPLIT = {"split": "by-seed"}
 _FORMER_IMAGE_READING = {"subfolders": "plain", "other_classes": "skip"}
 _FORMER_WEIGHT_DECAY = {"decay_intercept": True}
 # An adaptation that began without these keys took the best model on validation data, and the global one in a tie.
-_FORMER_CHOICE = {"prefer": "global", "significance": 1.0}
+# Each method was trained only once.
+_FORMER_CHOICE = {"prefer": "global", "significance": 1.0, "match_alone": False}
 _TABULAR_KEYS = {"kind", "incomplete", "model", "hidden", "test_share"}
 # A subclass of the image task has a name of its own, so the task is known by the keys that it always stores.
 _IMAGE_KEYS = {"dataset", "split", "model", "hidden", "augment"}
