@@ -264,3 +264,14 @@ def test_a_rows_code_is_only_what_its_own_modules_import():
     found = plan_lines(*read_study({"experiment": {"task": {"name": "lazy_task:Mine"}}, "rows": named}), Path(), {}, ())
     first, second = (set(own_code(line.candidates[0].jobs[0].asked)) for line in found)
     assert (first, second - first) == ({"lazy_task", "parts.late"}, {"other_rule"})
+
+
+def test_a_package_from_another_environment_is_not_the_users_code(monkeypatch):
+    elsewhere = Path("cluster/lib/site-packages").resolve()
+    elsewhere.mkdir(parents=True)
+    (elsewhere / "from_the_cluster.py").write_text("VALUE = 1\n")
+    monkeypatch.syspath_prepend(elsewhere)
+    Path("cluster_task.py").write_text(TASK.replace("from helper", "from from_the_cluster"))
+    experiment = {"task": {"name": "cluster_task:Mine"}}
+    (line,) = plan_lines(*read_study({"experiment": experiment, "rows": {"a": {}}}), Path(), {}, ())
+    assert set(own_code(line.candidates[0].jobs[0].asked)) == {"cluster_task"}

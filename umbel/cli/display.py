@@ -112,6 +112,10 @@ def show_result(result: "Result") -> None:
     if run.config().task.name == "tabular":
         scores = without_repeats(scores, run, last["round"])
     rows = {name: _number(value) for name, value in scores.items()}
+    if epsilons := [name for name in EPSILONS if scores.get(name) is not None]:
+        from umbel.privacy.budget import rounded_up
+
+        rows |= {name: rounded_up(scores[name]) for name in epsilons}  # as the guarantee below states them
     if (best := result.best) and not is_solved(run.config()):
         end = "lowest" if best.get("lowest") else "highest"
         rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"

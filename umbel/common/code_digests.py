@@ -9,11 +9,14 @@ from typing import Any
 
 PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")] + [PACKAGE]
+# Packages also come from outside this environment: from `pip install --user`, the system, or a cluster's modules.
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 def is_library(file: str) -> bool:
     """Return whether a source file belongs to Python, to an installed package or to Umbel, and not to the user."""
-    return any(map(Path(file).is_relative_to, _LIBRARIES))
+    path = Path(file)
+    return not _PACKAGE_FOLDERS.isdisjoint(path.parts) or any(map(path.is_relative_to, _LIBRARIES))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -41,6 +41,9 @@ def open_runner(root: Path, on_round: OnRound | None) -> Iterator["Runner"]:
     with exclusive(root, "Another study"):
         try:
             yield Runner(root, on_round)
+        except KeyboardInterrupt:
+            logger.warning("To go on with all the runs in %s, give the same command again.", root)
+            raise
         except UsageError:
             if created and not any(root.rglob("config.toml")):
                 shutil.rmtree(root)

@@ -13,7 +13,7 @@ from tests.support.cohorts import SURVIVAL, cohort_of, trial
 from tests.support.data import require
 from tests.support.errors import raises
 from tests.support.runs import ROOT
-from umbel.reports.cohort import at_risk_table
+from umbel.reports.cohort import at_risk_table, baseline_table
 from umbel.statistics.cohort.survival import interval_counts, kaplan_meier, merged_counts, public_grid, safe_cuts
 
 BY_ARM = SURVIVAL | {"task.by": "arm"}
@@ -52,6 +52,14 @@ def test_curves_on_a_grid_equal_lifelines_on_that_grid(changes, step):
     assert survival.resolution == "grid"
     for curve, (_, own) in zip(survival.curves, frame.groupby("arm"), strict=True):
         assert_as_lifelines(curve, np.ceil(own.days / step) * step, own.died)
+
+
+@pytest.mark.parametrize(("event", "censored"), [("0", "1"), ("relapse", "well")])
+def test_table_one_names_the_events_by_their_own_code(event, censored):
+    frame = trial()
+    coded = frame.assign(died=np.where(frame.died, event, censored))
+    _, rows = baseline_table(cohort_of(coded, SURVIVAL | {"task.event_value": event}))
+    assert [f"died = {event}, n (%)", f"{frame.died.sum()} ({100 * frame.died.mean():.1f})"] in rows
 
 
 def test_patients_beyond_the_grid_stay_at_risk():

@@ -146,7 +146,7 @@ def _variable_rows(variable: Characteristic, overall: Summary) -> Iterator[list[
         if overall.quartiles:
             yield row("  median (quartiles)", lambda each: _median(each, digits))
     elif variable.kind == "binary":
-        yield row(f"{variable.name} = 1, n (%)", lambda each: _share(each, "1"), smd)
+        yield row(f"{variable.name} = {variable.counted}, n (%)", lambda each: _share(each, "1"), smd)
     else:
         yield row(f"{variable.name}, n (%)", lambda each: "", smd)
         for level in overall.levels:

@@ -23,6 +23,8 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
     summaries = [key for key in _SUMMARIES if key in federated["summary"].get(name, {})]
     header = [f"{name}: trained, tested at", *federated["sites"], *map(_SUMMARIES.__getitem__, summaries)]
     paired = _paired_name(found, name)
+    if paired not in ("", name):
+        header.append(paired)
     if paired:
         header.append(f"federated minus this{'' if paired == name else f', in {paired}'} (95% interval)")
     rows = []
@@ -31,6 +33,8 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
         absent = failure_word(results) if "failed" in results else ""
         cells = [number(each["value"]) or "undefined" if each else absent for each in own]
         rows.append([label, *cells, *(number(results.get("summary", {}).get(name, {}).get(key)) for key in summaries)])
+        if paired not in ("", name):
+            rows[-1].append(number(results.get("overall", {}).get("metrics", {}).get(paired, {}).get("value")))
         if paired:
             gap = results.get("difference", {}).get("metrics", {}).get(paired)
             rows[-1].append(metric_text(gap and gap | {"value": gap["difference"]}))

@@ -37,6 +37,7 @@ class Characteristic(BaseModel):
 
     Attributes:
         kind: A `binary` variable is a column of zeros and ones.
+        counted: The value in the user's table that a binary variable's ones stand for, such as the event's code.
         overall: The summary over all groups, or None if the variable is withheld.
         groups: The summary in each of the cohort's groups, in their order.
         smd: The absolute standardised difference. With more than two groups it is the mean over their pairs.
@@ -46,6 +47,7 @@ class Characteristic(BaseModel):
 
     name: str
     kind: Literal["number", "binary", "category"]
+    counted: str = "1"
     overall: Summary | None = None
     groups: list[Summary] = []
     smd: float | None = None

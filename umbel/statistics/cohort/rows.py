@@ -25,6 +25,8 @@ class Design:
         is_requested: Whether the user has set `by`, or the study is of survival, so that `umbel stats` shows it.
         classes: The column with the outcome's classes, in a study that has classes.
         time: The column with the times, in a study of survival.
+        event: The column that says whether the event happened, in a study of survival.
+        event_value: The value that marks an event there.
         time_grid: The times at which the user wants the curves.
         encodings: The columns' known means and orders of categories, by their normalised names.
     """
@@ -34,6 +36,8 @@ class Design:
     is_requested: bool
     classes: str | None
     time: str | None
+    event: str | None
+    event_value: str
     time_grid: Sequence[float] | None
     encodings: Mapping[str, Encoding]
 

@@ -31,6 +31,9 @@ def cohort_from(
         else characteristic(each, total[places[each.name]], rows, outline.least)
         for each in outline.variables
     ]
+    for each in baseline:
+        if design.event and column_key(each.name) == column_key(design.event):
+            each.counted = design.event_value
     groups = [
         Group(name=name, rows=int(size)) for name, size in zip([*outline.groups, None], rows, strict=True) if size
     ]

@@ -162,6 +162,6 @@ def _notes_on_the_pick(candidates: Sequence[Candidate], tried: Tried, picked: in
     for key, value in shown.items():
         values = [each.setting.get(key) for each in candidates]
         numbers = {each for each in values if isinstance(each, int | float)}
-        if len(numbers) > 2 and value in (min(numbers), max(numbers)):
+        if len(numbers) > 1 and value in (min(numbers), max(numbers)):
             notes.append(f"{key} = {value} is at the edge of the values tried")
     return notes

@@ -161,7 +161,7 @@ def _method(judged: Sequence[Judged], table: TableSettings) -> Iterator[str]:
     if fewer := [f"{row} has {count}" for row, count in counts.items() if count < most]:
         yield f"Some rows have fewer seeds: {', '.join(fewer)}."
     if any(each.metric.startswith("site_") for each in judged):
-        yield "A site test metric is measured at the sites, on examples that they don't train on."
+        yield "The test examples are the sites' own, which they hold out of training."
     if any(each.metric.startswith("user_") for each in judged):
         yield "A user test metric is measured with the global model, on whole sites that never train."
     if any(any(each.folds) for each in judged):
@@ -182,6 +182,8 @@ def _on_the_best(judged: Sequence[Judged], rankings: dict[str, list[Judged]]) ->
     close = [setting for setting, ranking in rankings.items() if _is_within_noise(*ranking[:2])]
     if close:
         where = f" with {'; '.join(close)}" if len(close) < len(rankings) else ""
+        if len(close) == len(rankings) > 1:
+            where = " in every column"
         yield f"Its lead{where} is under two standard errors, so more seeds could change the order."
 
 

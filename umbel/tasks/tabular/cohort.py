@@ -49,6 +49,8 @@ def design_of(study: "TableStudy") -> Design:
         is_requested=bool(study.by or (study.time and study.event)),
         classes=classes,
         time=study.time if study.event else None,
+        event=study.event if study.time else None,
+        event_value=study.event_value or "1",
         time_grid=study.time_grid,
         encodings=encodings,
     )
