@@ -16,7 +16,8 @@ from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, pro
 from tests.support.tasks import Blobs
 from umbel.client.policy.least_sizes import tellable
 from umbel.common.failures import Failure
-from umbel.data.tables.summary import summarise
+from umbel.data.tables.summary import Column, summarise
+from umbel.data.tables.totals import without_small_counts
 from umbel.metrics import as_scores
 
 
@@ -219,6 +220,46 @@ def test_a_level_that_is_rare_in_the_whole_study_does_not_follow_from_the_masked
     assert (grade["categories"], grade["withheld"]) == ({"I": 390, "II": 138}, 72)
 
 
+@pytest.mark.parametrize(
+    ("counts", "rows", "shown"),
+    [
+        ({"a": 90, "b": 40, "c": 30}, 160, "abc"),
+        ({"a": 90, "b": 40, "c": 30}, 166, "ab"),  # the other six rows may be one patient's visits
+        ({"a": 90, "b": 40, "c": 3}, 133, "a"),  # a site without a least size has named c
+        ({"a": 90, "b": 30, "c": 30}, 152, "a"),
+        ({"a": 3}, 4, ""),
+    ],
+)
+def test_no_small_count_follows_from_the_counts_that_a_masked_total_shows(counts, rows, shown):
+    column = without_small_counts(Column(name="x", kind="category", count=rows, categories=counts), 5)
+    assert column.described()["categories"] == {label: counts[label] for label in shown}
+
+
+def test_a_stray_label_does_not_hide_that_a_site_has_other_words():
+    def smokers(seed, word, count):
+        return patients(seed=seed).assign(smoking=[word] * count + ["never"] * (200 - count))
+
+    frames = {"east": smokers(0, "current", 40), "north": smokers(1, "smoker", 40), "south": smokers(2, "current", 40)}
+    frames["east"].loc[199, "smoking"] = "zzz"
+    sites = provision(frames, CHOSEN | table_keys(["age", "smoking", "disease"]))
+    assert "other-coding" in {each.code for each in sites.stats(study()).findings}
+
+
+def test_statistics_with_and_without_a_site_are_refused_since_their_difference_is_that_sites():
+    sites = provision({name: patients(seed=seed) for seed, name in enumerate([*NAMES, "west"])})
+    everyone = study({"clients.count": 4})
+    assert sites.stats(everyone) == sites.stats(everyone)
+    with raises("no-statistics", "policy.revealed_peers", "west"):
+        sites.stats(study({"clients.count": 4, "clients.sites": list(NAMES)}))
+
+
+def test_a_site_that_sends_no_sums_keeps_its_own_sensitivity():
+    figures = {"policy.figures": ["statistics", "evaluation", "loss"]}
+    frames = {name: patients(600, seed) for seed, name in enumerate(NAMES)}
+    run = provision(frames, CHOSEN | figures).submit(study({"strategy.weighting": "uniform", "rounds": 4}))
+    assert all(own["metrics"]["sensitivity"]["value"] > 0 for own in run.site_results()["sites"].values())
+
+
 @pytest.mark.parametrize("north", [(150, 38, 10, 2), (154, 38, 4, 4)], ids=["one rare level", "two"])
 def test_in_the_clear_no_total_of_a_level_is_shown_that_lacks_a_sites_patients(north):
     sites, pooled = graded_sites(IN_THE_CLEAR, north)
@@ -231,6 +272,7 @@ def test_with_the_default_masks_only_the_total_has_the_metrics_of_a_confusion_ma
     results = run.site_results()
     of_counts = {"sensitivity", "specificity", "ppv", "npv", "f1"}
     assert all(results["overall"]["metrics"][name]["value"] > 0 for name in of_counts)
+    assert not results["summary"]["sensitivity"]["undefined_at"]
     for own in results["sites"].values():
         assert "auroc" in own["metrics"]
         assert not of_counts & own["metrics"].keys()

@@ -81,7 +81,7 @@ class Policy(Settings):
     roster_path: Path | None = Field(None, description="The `roster.toml` with the only peers that this site takes.")
     min_peers: int | None = Field(None, ge=1, description="The fewest other sites in any sum that this one is in.")
     revealed_peers: tuple[str, ...] = Field(
-        (), description="Peers whose operators agree that exact fits with and without them may reveal their sums."
+        (), description="Peers whose operators agree that studies with and without them may reveal their sums."
     )
     colluders: int | None = Field(
         None, ge=0, description="Peers that may be on the server's side. Unset: under a third of the roster, or one."

@@ -144,7 +144,7 @@ class Evaluate(Query):
             if not told:
                 continue
             counts[split] = len(indices)
-            pooled_only = _pooled_only(session, request.site, told)
+            pooled_only = _pooled_only(session, request.site, scored)
             own = {name: value for name, value in told.items() if name not in pooled_only}
             metrics |= {name: blurred(value) for name, value in prefixed(split, own).items()}
             details.causes.update({f"{split}_{name}": cause for name, cause in scored.causes().items() if name in own})
@@ -329,7 +329,7 @@ def _score_split(session: SiteSession, data: Data, indices: Indices) -> Scored:
     return Scored(data, indices, scores, told, adds)
 
 
-def _pooled_only(session: SiteSession, site: str, told: Mapping[str, float]) -> Collection[str]:
+def _pooled_only(session: SiteSession, site: str, scored: Scored) -> Collection[str]:
     """Return the metrics that the site sends only within a masked total, and not as its own.
 
     Even when it is rounded, a sensitivity with its interval fits only one pair of counts. The server could subtract
@@ -337,8 +337,10 @@ def _pooled_only(session: SiteSession, site: str, told: Mapping[str, float]) -> 
     form no total, so they do send these metrics.
     """
     plan = session.plan
-    is_in_total = not plan.external or site in (plan.clients.sites or ())
-    if session.run.disclosure.hides_counts and is_in_total and "sensitivity" in told:
+    disclosure = session.run.disclosure
+    has_sums = scored.adds and scored.scores.terms is not None and disclosure.allows("scored_examples")
+    has_total = not plan.external or site in (plan.clients.sites or ())
+    if disclosure.hides_counts and has_sums and has_total and "sensitivity" in scored.told:
         return OF_CONFUSION
     return ()
 

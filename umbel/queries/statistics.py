@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from umbel.client.policy import least_sizes
 from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.site_sets import remember_sites, require_hidden_peers
 from umbel.client.records.descriptions import has_small_changes, without_small_changes
+from umbel.client.records.store import storage_errors
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.failures import DataError, Failure
@@ -54,7 +56,9 @@ class Describe(PlanQuery):
     def answer(cls, request: SiteRequest) -> Answer:
         site = request.site
         run = request.host.admit_sent_plan(request)
-        columns = own_columns(run, *own_table(run, site))
+        table = own_table(run, site)
+        require_hidden_peers(run.plan, run.settings)
+        columns = own_columns(run, *table)
         request.host.keep_sent_plan(request)
         outline = Description(site=site, columns=totals.outline(columns), least=run.settings.policy.min_cell_size)
         parts = {
@@ -95,6 +99,8 @@ class TableTotals(Query):
         outline = read_description(request.sum_parameters).columns
         run = request.admitted()
         integers = totals.pack(own_columns(run, *own_table(run, request.site)), outline)
+        with storage_errors():
+            remember_sites(run.plan, run.settings)
         contribution = Contribution([request.site], {"totals": {"totals": torch.from_numpy(integers)}})
         decoded = [
             column.model_dump(mode="json", exclude={"cells", "exact"}) for column in totals.unpack(integers, outline)

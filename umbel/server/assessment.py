@@ -211,7 +211,7 @@ def _summary(
     scored = {site: own for site, own in sites.items() if "metrics" in own}
     summary = {}
     for name in dict.fromkeys([*(name for own in scored.values() for name in own["metrics"]), *pooled]):
-        values = {site: own["metrics"].get(name, {}).get("value") for site, own in scored.items()}
+        values = {site: own["metrics"][name]["value"] for site, own in scored.items() if name in own["metrics"]}
         defined = {site: value for site, value in values.items() if value is not None}
         found: dict[str, Any] = {"sites": len(defined), "undefined_at": sorted(values.keys() - defined.keys())}
         if defined:

@@ -102,17 +102,17 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
     chosen = [members[site] for site in sites]
     outlines = {site: described[site]["outline"].columns for site in sites}
     own = {site: described[site]["columns"].columns for site in sites if described[site]["columns"]}
-    if len(own) == len(sites):
-        overall = merged(own.values())
-    else:
-        least = max(described[site]["outline"].least for site in sites)
-        overall = [totals.without_small_rest(each, least) for each in _masked_totals(asker, chosen, outlines)]
+    is_masked = len(own) < len(sites)
+    overall = _masked_totals(asker, chosen, outlines) if is_masked else merged(own.values())
     findings = []
     for query in (CheckTable(plan), CompareTable(overall)):
         _require_all(asker.ask(query, chosen, checks := Gathered()))
         findings += _findings_in(checks)
     findings += label_findings(overall, outlines, task.declared())
-    return Survey(overall, own if len(own) == len(sites) else {}, distinct(findings, task.accept or ()))
+    if is_masked:  # only now, because the findings need every count
+        least = max(described[site]["outline"].least for site in sites)
+        overall = [totals.without_small_counts(each, least) for each in overall]
+    return Survey(overall, {} if is_masked else own, distinct(findings, task.accept or ()))
 
 
 def _findings_in(answers: Gathered) -> list[Finding]:

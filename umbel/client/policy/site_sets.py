@@ -1,4 +1,6 @@
-"""Keeping a coordinator from getting a peer's sums out of two exact fits whose plans name nearly the same sites.
+"""Keeping a coordinator from getting a peer's sums out of two exact totals whose plans name nearly the same sites.
+
+Such totals are those of a table's statistics, and those of an exact fit.
 
 The site that a plan leaves out never hears of that plan, so only the others can refuse it. Each site that pins a roster
 therefore remembers the sets of sites with which it has summed. This goes by the plans: a coordinator that names a site
@@ -21,7 +23,7 @@ SITE_SETS_FORMAT = 1
 
 
 def require_hidden_peers(plan: Plan, settings: RuntimeSettings) -> None:
-    """Refuse an exact fit whose sites differ from an earlier one's by fewer than any sum of this site must have."""
+    """Refuse an exact total whose sites differ from an earlier one's by fewer than any sum of this site must have."""
     if not (sites := _sites_of(plan, settings)):
         return
     policy = settings.policy
@@ -32,15 +34,15 @@ def require_hidden_peers(plan: Plan, settings: RuntimeSettings) -> None:
         if exposed and len(differing) < least:
             raise Refusal(
                 printable(
-                    f"policy.revealed_peers: this fit and an earlier one would reveal the sums of {', '.join(exposed)}"
-                    ". Keep the earlier fit's sites, or get those operators' consent and have it listed there"
+                    f"policy.revealed_peers: this and an earlier study would reveal the sums of {', '.join(exposed)}"
+                    ". Keep the earlier study's sites, or get those operators' consent and have it listed there"
                 ),
                 code="reveals-peer",
             )
 
 
 def remember_sites(plan: Plan, settings: RuntimeSettings) -> None:
-    """Note the sites of an exact fit before this site adds to its sum. Another fit may have begun since it joined."""
+    """Note the sites of an exact total before this site adds to it. Another study may have begun since it joined."""
     require_hidden_peers(plan, settings)
     known = _summed_with(plan, settings)
     if (sites := sorted(_sites_of(plan, settings))) and sites not in known:
@@ -54,7 +56,7 @@ def _sites_of(plan: Plan, settings: RuntimeSettings) -> set[str]:
         return set()
     if plan.clients.sites is None and plan.clients.count < len(roster.sites):
         raise Refusal(
-            f"clients.sites: an exact fit with fewer than the roster's {len(roster.sites)} sites must name them",
+            f"clients.sites: this study of fewer than the roster's {len(roster.sites)} sites must name them",
             code="unnamed-peers",
         )
     return set(roster.sites).intersection(plan.clients.sites or roster.sites)

@@ -84,16 +84,22 @@ def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]
     return columns
 
 
-def without_small_rest(column: Column, least: int) -> Column:
-    """Hide the smallest count of a total's categories if the unnamed ones have under `least` rows between them.
+def without_small_counts(column: Column, least: int) -> Column:
+    """Hide the counts of a masked total's categories that are under `least`, or that would give such a count away.
 
-    Their count would otherwise follow by subtraction. A site does the same before it sends statistics in the clear.
+    The rows of the small and the unnamed categories may all be one patient's, and their number would follow by
+    subtraction. So the smallest of the other counts is hidden with them, and any that equals it, since Table 1 might
+    pick another of those.
     """
-    rest = column.count - sum(column.categories.values())
-    if column.hidden_categories or not column.categories or not 0 < rest < least:
+    if column.hidden_categories or least == 1:
         return column
-    smallest = min(column.categories, key=column.categories.__getitem__)
-    return column.model_copy(update={"categories": column.categories | {smallest: 0}, "hidden_categories": (smallest,)})
+    common = {label: count for label, count in column.categories.items() if count >= least}
+    if sum(common.values()) == column.count:
+        return column
+    smallest = min(common.values(), default=column.count)
+    hidden = tuple(label for label, count in column.categories.items() if count <= smallest)
+    counts = column.categories | dict.fromkeys(hidden, 0)
+    return column.model_copy(update={"categories": counts, "hidden_categories": hidden})
 
 
 def _sums(column: Column, wanted: Column) -> Iterator[Fraction]:

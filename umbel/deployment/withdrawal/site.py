@@ -121,7 +121,7 @@ def read_text(path: Path) -> str:
 
 def _means(scored: Mapping[str, Record], metric: str) -> Record:
     """Return the fields of a metric's summary in sites.json that count or average these sites' values."""
-    values = {site: own["metrics"].get(metric, {}).get("value") for site, own in scored.items()}
+    values = {site: own["metrics"][metric]["value"] for site, own in scored.items() if metric in own["metrics"]}
     defined = {site: value for site, value in values.items() if value is not None}
     found: Record = {"sites": len(defined), "undefined_at": sorted(values.keys() - defined.keys())}
     if defined:
