@@ -156,7 +156,10 @@ def test_sites_of_format_1_finish_their_approved_secure_study_on_the_same_test_p
     for name, then in before["sites"].items():
         now = run.site_results()["sites"][name]["metrics"]
         for metric, entry in then["metrics"].items():  # under masks a site rounds its own metrics to two decimals
-            assert now[metric]["value"] == pytest.approx(entry["value"], abs=0.00501), (name, metric)
+            if metric in ("f1", "sensitivity", "specificity"):  # these would show its counts, so they are only pooled
+                assert (metric in now, metric in run.site_results()["overall"]["metrics"]) == (False, True)
+            else:
+                assert now[metric]["value"] == pytest.approx(entry["value"], abs=0.00501), (name, metric)
     run.write_config(run.config().model_copy(update={"rounds": 4}))
     sites.work(run)
     assert [line["clients"] for line in run.metrics()] == [3] * 4

@@ -226,7 +226,7 @@ def test_a_site_that_tells_no_statistics_declines_and_the_operator_of_another_is
     assert described(hospitals, {"clients.count": 1}).declined == {"east": Failure.STATISTICS_WITHHELD.value}
     hospitals.edit({"policy.figures": None, "policy.approval": True})
     assert described(hospitals, {"clients.count": 1}).declined == {"east": Failure.AWAITS_APPROVAL.value}
-    (request,) = pending_requests(Site(hospitals.files[0]).settings)
+    (request,) = pending_requests(Site(hospitals.files[0]).settings, hospitals.files[0])
     assert request.count("each group of arm") == 3
 
 
