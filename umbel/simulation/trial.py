@@ -24,6 +24,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.model.spectral import spectral_vectors
 from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
+from umbel.simulation.score_check import require_mean_scores
 from umbel.tasks import TASKS, lora
 from umbel.tasks.context import ModelContext
 from umbel.tasks.splits.on_demand import largest_site
@@ -41,7 +42,10 @@ def try_out(experiment: Experiment, server: ModelContext) -> None:
     Any other exception in the trial is ignored here, since the first round will report it.
     """
     _require_held_out_examples(experiment, server)
-    if TASKS.is_builtin(type(server.task)) or _is_plain(server):
+    if TASKS.is_builtin(type(server.task)):
+        return
+    require_mean_scores(experiment, server)
+    if _is_plain(server):
         return
     try:
         with seeded_globals(experiment.config.seed, "trial", device=server.device):

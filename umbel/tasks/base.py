@@ -114,7 +114,7 @@ class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHo
 
     Attributes:
         headline: The name of the metric that picks the best model. By default it is "loss".
-        costs: The names of the metrics of which less is better. Of every other metric, more is better.
+        costs: The names of the metrics of which less is better. Usual errors, such as `mse`, needn't be listed.
         path: Where the data is. A real site takes the path from its own file.
 
     Example, in my_task.py:

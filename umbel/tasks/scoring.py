@@ -1,9 +1,10 @@
 """The part of the task interface that defines a model's loss and metrics."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,6 +18,12 @@ from umbel.metrics.small_cells import CellRule
 from umbel.metrics.terms import LONGEST_NAME, OWN, Arrays, Sums, Terms, Withheld, in_ascii
 
 _MOST_OWN_NUMBERS = 50_000
+# Less is better for these metrics whatever a task's `costs` list, unless the name says that they are negated.
+_KNOWN_COSTS = (
+    *("loss", "error", "err", "mae", "mse", "rmse", "mape", "smape", "msle", "rmsle", "l1", "l2"),
+    *("nll", "perplexity", "ppl", "brier", "ece", "wer", "cer"),
+)
+_ROOTS_OF_MEANS = ("rmse", "rmsle")  # a batch's value is squared before it is averaged
 
 
 class Scoring(Plugin):
@@ -24,7 +31,7 @@ class Scoring(Plugin):
 
     # The metric that picks the best model.
     headline: ClassVar[str] = "loss"
-    # The metrics of which less is better. Of every other metric, more is better.
+    # The metrics of which less is better, beside the usual errors. Of every other metric, more is better.
     costs: ClassVar[frozenset[str]] = frozenset({"loss", "error", "mae", "mse", "rmse", "perplexity", "brier"})
 
     @abstractmethod
@@ -40,6 +47,9 @@ class Scoring(Plugin):
 
     def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
         """Return the evaluation metrics of a batch by name, each a mean over its examples. By default, the loss.
+
+        A metric named `rmse` or `rmsle` is the root of such a mean, and is combined as one. For any other metric that
+        is no mean, such as R², write `metric_sums`.
 
         Args:
             model: The model to evaluate.
@@ -96,11 +106,12 @@ class Scoring(Plugin):
         own: Sums = {}
         for batch, size in batches:
             for name, value in self._named("score", self.score(model, batch)).items():
-                totals[name][len(sizes)] = float(value) * size
+                totals[name][len(sizes)] = (float(value) * float(value) if _is_root(name) else float(value)) * size
             sizes.append(size)
             for name, value in self._named("metric_sums", self.metric_sums(model, batch)).items():
                 own[name] = self._added(name, own.get(name), value)
         found = {name: sum(by_batch.values()) / sum(sizes) for name, by_batch in totals.items()}
+        found |= {name: math.sqrt(mean) for name, mean in found.items() if _is_root(name)}
         from_sums: Mapping[str, Any] = {}
         if own:
             if sum(total.numel() for total in own.values()) > _MOST_OWN_NUMBERS or not all(map(in_ascii, own)):
@@ -150,7 +161,9 @@ class _BatchTerms(Terms):
         self, totals: Mapping[str, Mapping[int, float]], sizes: list[int], own: Sums, own_metrics: tuple[str, ...]
     ) -> None:
         columns = {
-            f"mean/{in_ascii(name)}": np.array([(by_batch.get(at, 0.0), size) for at, size in enumerate(sizes)])
+            f"{'root_mean' if _is_root(name) else 'mean'}/{in_ascii(name)}": np.array(
+                [(by_batch.get(at, 0.0), size) for at, size in enumerate(sizes)]
+            )
             for name, by_batch in totals.items()
             if in_ascii(name)
         }
@@ -175,4 +188,15 @@ class _BatchTerms(Terms):
 
 def direction(task: Scoring, metric: str) -> int:
     """Return 1 if more of the `metric` is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
-    return -1 if any(f"_{metric}".endswith(f"_{cost}") for cost in task.costs) else 1
+    is_listed = any(f"_{metric}".endswith(f"_{cost}") for cost in task.costs)
+    return -1 if is_listed or _is_named(metric, _KNOWN_COSTS) else 1
+
+
+def _is_root(metric: str) -> bool:
+    return _is_named(metric, _ROOTS_OF_MEANS)
+
+
+def _is_named(metric: str, endings: Collection[str]) -> bool:
+    """Return whether a metric's last word is one of these in any case, and its name doesn't say that it is negated."""
+    *first, last = metric.lower().split("_")
+    return last in endings and not {"neg", "negative", "minus"}.intersection(first)
