@@ -106,7 +106,10 @@ class Scoring(Plugin):
         own: Sums = {}
         for batch, size in batches:
             for name, value in self._named("score", self.score(model, batch)).items():
-                totals[name][len(sizes)] = (float(value) * float(value) if _is_root(name) else float(value)) * size
+                mean = float(value)  # once, since each conversion waits for the GPU
+                if _is_root(name):
+                    mean *= mean
+                totals[name][len(sizes)] = mean * size
             sizes.append(size)
             for name, value in self._named("metric_sums", self.metric_sums(model, batch)).items():
                 own[name] = self._added(name, own.get(name), value)

@@ -23,7 +23,8 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
     summaries = [key for key in _SUMMARIES if key in federated["summary"].get(name, {})]
     header = [f"{name}: trained, tested at", *federated["sites"], *map(_SUMMARIES.__getitem__, summaries)]
     paired = _paired_name(found, name)
-    if paired not in ("", name):
+    needs_own_column = paired not in ("", name)  # or the differences would be of a metric that the table lacks
+    if needs_own_column:
         header.append(paired)
     if paired:
         header.append(f"federated minus this{'' if paired == name else f', in {paired}'} (95% interval)")
@@ -33,7 +34,7 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
         absent = failure_word(results) if "failed" in results else ""
         cells = [number(each["value"]) or "undefined" if each else absent for each in own]
         rows.append([label, *cells, *(number(results.get("summary", {}).get(name, {}).get(key)) for key in summaries)])
-        if paired not in ("", name):
+        if needs_own_column:
             rows[-1].append(number(results.get("overall", {}).get("metrics", {}).get(paired, {}).get("value")))
         if paired:
             gap = results.get("difference", {}).get("metrics", {}).get(paired)
